@@ -130,6 +130,38 @@ def test_split_models_follow_thawing_and_edits_in_place(settings):
         assert_same(ours, plain(case))
 
 
+def thawing_loss(model, micro):
+    return classify(model.requires_grad_(True), micro)
+
+
+def added_before_the_update(**settings):
+    run = abreast.start(**settings)
+    net = prepared(run, MLP, optimizer=lambda model: sgd(model[1:]), clip=0.3)
+    net.backward(classify, next(iter(batches_of(run, MLP))))
+    net.optimizer.add_param_group({"params": list(net.module[0].parameters())})
+    net.update()
+    return weights_of(net)
+
+
+def test_one_rank_trains_a_parameter_that_comes_in_the_middle_of_a_step():
+    case = replace(MLP, build=head_only, loss=thawing_loss, clip=0.3, steps=3)
+    thawed, added = abreast.launch(lambda: (train(case), added_before_the_update()), 1)
+    assert_same(thawed, plain(case))
+    assert difference(added, plain(replace(MLP, clip=0.3, steps=1)).weights) <= TOLERANCE
+
+
+def test_several_ranks_refuse_a_parameter_that_comes_in_the_middle_of_a_step():
+    def job():
+        for settings in ({"strategy": "ddp"}, {"strategy": "zero"}, {"strategy": "fsdp"}, {"pipeline": 2}):
+            for size in (2, 12):  # with one micro-batch, a rank may never run the loss function
+                with pytest.raises(abreast.UsageError, match="in the middle of a step"):
+                    train(replace(MLP, build=head_only, loss=thawing_loss, global_batch=size), **settings)
+            with pytest.raises(abreast.UsageError, match="in the middle of a step"):
+                added_before_the_update(**settings)
+
+    abreast.launch(job, 2)
+
+
 @pytest.mark.parametrize(("ranks", "engine"), ENGINES)
 @pytest.mark.thinned
 def test_adamw_matches_plain_pytorch(ranks, engine, monkeypatch):

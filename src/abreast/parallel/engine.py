@@ -58,6 +58,7 @@ class Engine:
         self._probed: int | None = None
         self._index = {parameter: i for i, parameter in enumerate(self.parameters)}
         self._optimized: set[int] = set()
+        self._frozen: list[Any] = []  # the parameters here that the optimizer holds, and that are not trained
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._signature: Any = None
         self._sums: list[tuple[Ranks, list[int]]] = []
@@ -91,12 +92,18 @@ class Engine:
         away = {i for i in self._optimized if self.world.pipeline.rank not in self.catalog.parameters[i].stages}
         optimizers.substitute(self.optimizer, {self.parameters[i]: [] for i in away})
         self.trained = [i for i in sorted(self._optimized - away) if self.parameters[i].requires_grad]
+        self._frozen = [self.parameters[i] for i in self._optimized - away - set(self.trained)]
         self._copies = {}
         for i in self.trained:
             self._copies.setdefault(placement.copies(self.catalog.parameters[i], self.world), []).append(i)
         self.take_up()
         self._place_probe()
         self._signature = self._read_signature()
+
+    def has_late_gradients(self) -> bool:
+        """Whether the optimizer would apply a gradient that no exchange covers, since its parameter came too late."""
+        added = [p for group in self.optimizer.param_groups[len(self.groups) :] for p in group["params"]]
+        return any(parameter.grad is not None for parameter in self._frozen + added)
 
     def _place_probe(self) -> None:
         """After the exchange a NaN is on every rank. Before, it nearly always reaches the first layers: watch one."""

@@ -114,11 +114,18 @@ class Step:
             )
         results, failed, step, clock = [], [], self.batches[-1].step, self._world.clock
         may_be_the_scale = self.scaling.loss_scale > 1
+        self._follow_if_alone()
+        is_late = self.engine.has_late_gradients()
 
         def judge(share: Scalar, used: Sequence[float]) -> tuple[float | None, Sequence[float]]:
             with clock.during("exchange"):
-                metrics, correction, counted, sums = self._sum.close([share, self._buffers_changed, *used])
-            squared, self._buffers_changed, anywhere = sums[0], sums[1] > 0, sums[2:]
+                metrics, correction, counted, sums = self._sum.close([share, self._buffers_changed, is_late, *used])
+            squared, self._buffers_changed, anywhere = sums[0], sums[1] > 0, sums[3:]
+            if sums[2]:
+                raise UsageError(
+                    "A parameter was thawed, or given to the optimizer, in the middle of a step, so the ranks cannot "
+                    "sum its gradient. Make that change between steps, and outside the loss function."
+                )
             if correction and not any(anywhere):
                 raise UsageError(
                     "The loss does not depend on any parameter of this model. Look for .detach(), no_grad() or a "
@@ -162,6 +169,8 @@ class Step:
             engine.follow_optimizer()
             engine.clear()
             self.failures.forget()
+        else:
+            self._follow_if_alone()
         # A pass that proves not to be the last costs a second exchange, and nothing else.
         exchange = not self._sum.passes and not batch._on_trial and (is_last or self._passes_last_time == 1)
         self._sum.open_pass(batch.size)
@@ -190,6 +199,11 @@ class Step:
         self._sum.passes += 1
         batch._passes += 1
         self.batches.append(batch)
+
+    def _follow_if_alone(self) -> None:
+        """With no exchange to arrange, a parameter may also start to train in the middle of a step."""
+        if self._world.everyone.size == 1 and self.engine.has_late_gradients():
+            self.engine.follow_optimizer()
 
     def _train(self, loss_fn: LossFunction, batch: Batch, counts: Callable[[Any], Any] | None, exchange: bool) -> None:
         micros = batch._micros()
