@@ -11,7 +11,7 @@ from pathlib import Path
 from timing import race, speedup, table, with_abreast
 from workloads import WORKLOADS
 
-_MOST_TURNS = 25  # a turn takes about four seconds
+_TURN_SECONDS = 30  # at the most; it takes about four
 
 
 def measure(turns: int) -> dict[str, list[float]]:
@@ -46,9 +46,9 @@ def report(turns: int) -> str:
             place |= {"MASTER_ADDR": pair[0].address, "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": host.interface}
             environment = os.environ | {name: str(value) for name, value in place.items()}
             own = ",".join(map(str, cpus[-share:] if rank else cpus[:share]))
-            command = ["taskset", "--cpu-list", own, sys.executable, __file__, min(turns, _MOST_TURNS)]
+            command = ["taskset", "--cpu-list", own, sys.executable, __file__, turns]
             ranks.append(host.start(*command, env=environment, stdout=subprocess.PIPE))
-        printed = [rank.communicate(timeout=900)[0] for rank in ranks]
+        printed = [rank.communicate(timeout=300 + turns * _TURN_SECONDS)[0] for rank in ranks]
     times = json.loads(printed[0].splitlines()[-1])
     pairs = [("abreast", "Tuned DDP"), ("abreast ddp, bf16", "abreast ddp")]
     ratios = [[ours, theirs, speedup(times[theirs], times[ours])] for ours, theirs in pairs]

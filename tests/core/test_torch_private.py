@@ -1,5 +1,6 @@
 """One test for each private torch API, which says what moved when a new torch breaks abreast."""
 
+import functools
 import inspect
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import abreast
 from abreast.core import torch_private as private
@@ -62,6 +64,20 @@ def test_a_modules_tables_and_the_way_around_its_hooks():
     private.around_call(module, lambda call, x: (calls.append("around"), call(x)))
     module(torch.ones(2, 1))
     assert calls == ["around", "hook"]
+
+
+def test_hooks_and_replacements_of_an_optimizers_step_are_seen():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    assert not private.is_step_watched(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        assert not private.is_step_watched(optimizer)
+        with register(print):
+            assert private.is_step_watched(optimizer)
+    for replacement in (functools.wraps(optimizer.step)(lambda: None), lambda: None):
+        optimizer.step = replacement
+        assert private.is_step_watched(optimizer)
 
 
 def test_an_fsdp_units_hooks_can_be_taken_over():

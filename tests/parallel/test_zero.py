@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 
 import psutil
@@ -9,10 +10,12 @@ from torch import nn
 
 import abreast
 from abreast.core.ranks import Ranks
+from abreast.parallel import optimizers
 from abreast.parallel.flat_collective import CollectiveBank
 from abreast.parallel.norms import squared_norm
 
-from support.models import classify, points
+from support.models import MLP, classify, points
+from support.training import assert_same, difference, plain, settings_for, sgd, train
 
 CPU = torch.device("cpu")
 
@@ -27,7 +30,7 @@ def test_the_ranks_pieces_cover_each_element_once(sizes, ranks, bucket_bytes):
     for rank in range(ranks):
         parameters = [nn.Parameter(torch.arange(float(size))) for size in sizes]
         bank = CollectiveBank(parameters, Ranks(list(range(ranks)), rank, CPU), bucket_bytes, None)
-        for position, _, (piece, cut), gradient in bank.pieces():
+        for position, _, (piece, cut), gradient in (row for n in range(len(bank.buckets)) for row in bank.pieces(n)):
             assert torch.equal(piece, cut(parameters[position].detach())) and gradient.shape == piece.shape
             covered[position][piece.long()] += 1
     assert all(counts.eq(1).all() for counts in covered)
@@ -44,6 +47,30 @@ def test_a_rank_holds_its_share_of_the_optimizers_state(ranks):
 
     sharded, whole = abreast.launch(lambda: (state_bytes("zero"), state_bytes("ddp")), ranks)
     assert sharded == pytest.approx([size / ranks for size in whole], rel=0.05)
+
+
+@pytest.mark.parametrize(("ranks", "engine"), [(2, "collectives"), (3, "pairs")])
+def test_slices_leave_during_the_update_unless_the_script_watches_it(ranks, engine, monkeypatch):
+    settings, events = settings_for(engine, monkeypatch), []
+
+    def noting(name, function):
+        return lambda *args: events.append(name) or function(*args)
+
+    monkeypatch.setattr(optimizers, "step", noting("u", optimizers.step))
+    monkeypatch.setattr(CollectiveBank, "release", noting(">", CollectiveBank.release))
+
+    def hooked_on_rank_0(model):
+        optimizer = sgd(model)
+        if torch.distributed.get_rank() == 0:
+            optimizer.register_step_post_hook(lambda *_: events.append("h"))
+        return optimizer
+
+    free = dataclasses.replace(MLP, steps=3, clip=0.3, scheduler=lambda o: torch.optim.lr_scheduler.StepLR(o, 1))
+    watched = dataclasses.replace(free, optimizer=hooked_on_rank_0)
+    ours, theirs, order = abreast.launch(lambda: (train(free, **settings), train(watched, **settings), events), ranks)
+    assert "".join(order) == 3 * "u>u>>u>" + 3 * "uh>>>>"  # update, release, hook; there are four buckets
+    assert difference(ours.weights, theirs.weights) == 0
+    assert_same(ours, plain(free))
 
 
 @pytest.mark.parametrize("strategy", ["zero", "ddp"])

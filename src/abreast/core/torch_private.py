@@ -10,6 +10,7 @@ from torch import nn
 from torch._subclasses import fake_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DispatchMode = TorchDispatchMode
@@ -73,6 +74,16 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Route `module(...)` through `wrapper(call, ...)`, outside the module's hooks and any earlier wrapper."""
     module._call_impl = functools.partial(wrapper, module._call_impl)  # type: ignore[method-assign]
+
+
+def is_step_watched(optimizer: Any) -> bool:
+    """Whether `optimizer.step()` runs any code but torch's: a hook, or a function that was put in its place."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return True
+    step = vars(optimizer).get("step")  # a scheduler puts one there, which only notes the call
+    return step is not None and not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
 
 
 class FsdpUnit:

@@ -52,20 +52,20 @@ class Bank(ABC):
         for position in range(len(self.parameters)):
             self._bring_home(position)
 
-    def pieces(self) -> Iterator[tuple[int, int, optimizers.Piece, torch.Tensor]]:
-        """For each parameter in this rank's slices: its position, where the piece starts, the piece, its gradient."""
-        for bucket, summed in zip(self.buckets, self.summed, strict=True):
-            for position in bucket.members:
-                offset = self.offsets[position]
-                start = max(offset, bucket.own.start)
-                stop = min(offset + self.parameters[position].numel(), bucket.own.stop)
-                if start < stop:
+    def pieces(self, number: int) -> Iterator[tuple[int, int, optimizers.Piece, torch.Tensor]]:
+        """For each parameter in a bucket's own slice: its position, where the piece starts, the piece, its gradient."""
+        bucket, summed = self.buckets[number], self.summed[number]
+        for position in bucket.members:
+            offset = self.offsets[position]
+            start = max(offset, bucket.own.start)
+            stop = min(offset + self.parameters[position].numel(), bucket.own.stop)
+            if start < stop:
 
-                    def cut(state: torch.Tensor, at: int = start - offset, count: int = stop - start) -> torch.Tensor:
-                        return state.as_strided((count,), (1,), state.storage_offset() + at)
+                def cut(state: torch.Tensor, at: int = start - offset, count: int = stop - start) -> torch.Tensor:
+                    return state.as_strided((count,), (1,), state.storage_offset() + at)
 
-                    gradient = summed[start - bucket.own.start : stop - bucket.own.start]
-                    yield position, start - offset, (optimizers.stand_in(self.weights[start:stop]), cut), gradient
+                gradient = summed[start - bucket.own.start : stop - bucket.own.start]
+                yield position, start - offset, (optimizers.stand_in(self.weights[start:stop]), cut), gradient
 
     def collect(self, position: int) -> None:
         """Bring a parameter's gradient into its slot, where later ones accumulate. With none, zero the slot."""
@@ -99,8 +99,12 @@ class Bank(ABC):
         """Fill `summed`, and return its squared norm."""
 
     @abstractmethod
+    def release(self) -> None:
+        """The next bucket's slice is updated, so it may start to travel."""
+
+    @abstractmethod
     def publish(self) -> None:
-        """Give every rank the updated slices."""
+        """Give every rank the updated slices, released or not."""
 
     def _view(self, buffer: torch.Tensor, position: int) -> torch.Tensor:
         parameter = self.parameters[position]

@@ -7,12 +7,14 @@ import torch
 
 from abreast.core.errors import UsageError
 from abreast.core.ranks import Ranks, Scalar, all_gather, reduce_scatter
-from abreast.parallel.flat import Bank
+from abreast.parallel.flat import Bank, Bucket
 from abreast.parallel.norms import squared_norm
+
+Finish = Callable[[], object]  # waits for a transfer that has started
 
 
 class CollectiveBank(Bank):
-    """Each bucket is reduce-scattered while backward works on the next, and all-gathered after the update."""
+    """Each bucket is reduce-scattered while backward works on the next, and all-gathered during the next's update."""
 
     def __init__(self, parameters: list[Any], ranks: Ranks, bucket_bytes: float, wire: torch.dtype | None) -> None:
         super().__init__(parameters, ranks, bucket_bytes)
@@ -21,7 +23,8 @@ class CollectiveBank(Bank):
         summed = [like.new_zeros(bucket.own.stop - bucket.own.start) for bucket in self.buckets]
         self.move_in(like.new_zeros(self.size), like.new_zeros(self.size), summed)
         self._ready: set[int] = set()
-        self._sent: list[tuple[Callable[[], object], torch.Tensor]] = []
+        self._sent: list[tuple[Finish, torch.Tensor]] = []
+        self._released: list[Finish] = []
 
     def ready(self, position: int) -> None:
         if self._sent and position < self.buckets[len(self._sent) - 1].members.stop:
@@ -45,20 +48,32 @@ class CollectiveBank(Bank):
 
     def reduce(self) -> Scalar:
         self.flush()
+        device = self.ranks.device
+        early: Scalar = 0.0
         for summed, (finish, received) in zip(self.summed, self._sent, strict=True):
+            if summed is self.summed[-1]:  # while the last is on its way
+                early = squared_norm(self.summed[:-1], device)
             finish()
             if received is not summed:
                 summed.copy_(received)
         self._ready, self._sent = set(), []
-        return squared_norm(self.summed, self.ranks.device)
+        return early + squared_norm(self.summed[-1:], device)
+
+    def release(self) -> None:
+        self._released.append(self._start_gather(self.buckets[len(self._released)]))
 
     def publish(self) -> None:
-        group, weights = self.ranks.group, self.weights
-        for work in [all_gather(weights[b.span], weights[b.own], group=group, async_op=True) for b in self.buckets]:
-            work.wait()
+        while len(self._released) < len(self.buckets):
+            self.release()
+        released, self._released = self._released, []
+        for finish in released:
+            finish()
 
-    def _start_sum(self, sent: torch.Tensor, received: torch.Tensor) -> Callable[[], object]:
-        """Returns what waits for it."""
+    def _start_gather(self, bucket: Bucket) -> Finish:
+        whole, own = self.weights[bucket.span], self.weights[bucket.own]
+        return all_gather(whole, own, group=self.ranks.group, async_op=True).wait
+
+    def _start_sum(self, sent: torch.Tensor, received: torch.Tensor) -> Finish:
         return reduce_scatter(received, sent, group=self.ranks.group, async_op=True).wait
 
     def _send_next(self) -> None:

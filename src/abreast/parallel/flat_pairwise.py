@@ -1,12 +1,13 @@
 """A bank whose slices go straight from rank to rank: for CPU ranks of several hosts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from abreast.parallel.flat_collective import CollectiveBank
+from abreast.parallel.flat import Bucket
+from abreast.parallel.flat_collective import CollectiveBank, Finish
 
 
 class PairwiseBank(CollectiveBank):
@@ -16,15 +17,15 @@ class PairwiseBank(CollectiveBank):
     receive is posted before the first send.
     """
 
-    def publish(self) -> None:
-        buckets = [self.weights[bucket.span].chunk(self.ranks.size) for bucket in self.buckets]
-        works = [work for parts in buckets for work in self._post(dist.irecv, [parts[peer] for peer in self._peers])]
-        for parts in buckets:
-            works += self._post(dist.isend, [parts[self.ranks.rank]] * len(self._peers))
-        for work in works:
-            work.wait()
+    def _start_gather(self, bucket: Bucket) -> Finish:
+        works = []
+        for each in () if self._released else self.buckets:
+            parts = self.weights[each.span].chunk(self.ranks.size)
+            works += self._post(dist.irecv, [parts[peer] for peer in self._peers])
+        works += self._post(dist.isend, [self.weights[bucket.own]] * len(self._peers))
+        return lambda: _wait(works)
 
-    def _start_sum(self, sent: torch.Tensor, received: torch.Tensor) -> Callable[[], object]:
+    def _start_sum(self, sent: torch.Tensor, received: torch.Tensor) -> Finish:
         if not self._sent:
             inboxes = [[summed, *(torch.empty_like(summed) for _ in self._peers[1:])] for summed in self.summed]
             self._expected = [(own[1:], self._post(dist.irecv, own)) for own in inboxes]
@@ -32,8 +33,7 @@ class PairwiseBank(CollectiveBank):
         works += self._post(dist.isend, [parts[peer] for peer in self._peers])
 
         def finish() -> None:
-            for work in works:
-                work.wait()
+            _wait(works)
             for part in (*others, parts[self.ranks.rank]):
                 received.add_(part)
 
@@ -47,3 +47,8 @@ class PairwiseBank(CollectiveBank):
     def _post(self, operation: Any, parts: Sequence[torch.Tensor]) -> list[Any]:
         members, group = self.ranks.members, self.ranks.group
         return [operation(part, members[peer], group) for part, peer in zip(parts, self._peers, strict=True)]
+
+
+def _wait(works: list[Any]) -> None:
+    for work in works:
+        work.wait()

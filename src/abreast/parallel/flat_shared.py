@@ -65,6 +65,9 @@ class SharedBank(Bank):
             total += chunk_square(own)
         return total
 
+    def release(self) -> None:
+        pass
+
     def publish(self) -> None:
         for own, *others in self._weight_chunks:
             for other in others:

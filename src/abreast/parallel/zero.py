@@ -1,14 +1,15 @@
 """`zero`: every rank holds the whole model, but only a slice of the optimizer's state, and updates that slice."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from abreast.core.ranks import Scalar
+from abreast.core.torch_private import is_step_watched
 from abreast.core.world import World
 from abreast.parallel import optimizers
 from abreast.parallel.catalog import Catalog, Entry
@@ -38,6 +39,14 @@ def shares_memory(world: World) -> bool:
     return world.device.type == "cpu" and world.data.board is not None and world.settings.compress == "none"
 
 
+class _Slice(NamedTuple):
+    """What this rank updates of one bucket."""
+
+    bank: Bank
+    summed: torch.Tensor
+    pieces: list[tuple[int, torch.Tensor, torch.Tensor]]  # parameter, piece, its part of `summed`
+
+
 class Zero(Engine):
     name = "zero"
 
@@ -45,7 +54,7 @@ class Zero(Engine):
         super().__init__(module, catalog, world)
         self._banks: list[Bank] = []
         self._places: dict[int, tuple[Bank, int]] = {}
-        self._pieces: list[tuple[int, torch.Tensor, torch.Tensor]] = []  # parameter, piece, summed gradient
+        self._slices: list[_Slice] = []
         self._holdings: list[Holding] = []
         self._exchanging = False
 
@@ -88,9 +97,17 @@ class Zero(Engine):
                 share = share + bank.reduce()
         factor, anywhere = judge(share, used)
         if factor is not None:
-            for i, piece, gradient in self._pieces:
-                piece.grad = gradient if anywhere[i] else None
-            optimizers.step(self.optimizer, [summed for bank in self._banks for summed in bank.summed], factor)
+            # The link would lie idle during the update, so the first slices leave while the others are updated.
+            # Doubling their number keeps the optimizer's calls few. A script that watches those sees only one.
+            rest = self._slices
+            count = len(rest) if len(rest) == 1 or is_step_watched(self.optimizer) else 1
+            while len(rest) > count:
+                self._step(rest[:count], factor, anywhere)
+                with self.world.clock.during("exchange"):
+                    for updated in rest[:count]:
+                        updated.bank.release()
+                rest, count = rest[count:], 2 * count
+            self._step(rest, factor, anywhere)
             with self.world.clock.during("exchange"):
                 for bank in self._banks:
                     bank.publish()
@@ -115,6 +132,15 @@ class Zero(Engine):
             else:
                 yield entry, torch.zeros_like(entry.tensor)
 
+    def _step(self, slices: list[_Slice], factor: float, anywhere: Sequence[float]) -> None:
+        """The optimizer passes over every piece that has no gradient."""
+        pieces = [(piece, gradient) for own in slices for i, piece, gradient in own.pieces if anywhere[i]]
+        for piece, gradient in pieces:
+            piece.grad = gradient
+        optimizers.step(self.optimizer, [own.summed for own in slices], factor)
+        for piece, _ in pieces:
+            piece.grad = None
+
     def _open_bank(self, positions: list[int]) -> None:
         world, parameters = self.world, [self.parameters[i] for i in positions]
         bank: Bank | None = SharedBank.open(parameters, world.data) if shares_memory(world) else None
@@ -123,11 +149,13 @@ class Zero(Engine):
             kind = PairwiseBank if world.device.type == "cpu" and wire is None else CollectiveBank
             bank = kind(parameters, world.data, world.settings.bucket_mb * 2**20, wire)
         pieces: dict[torch.Tensor, list[optimizers.Piece]] = {parameter: [] for parameter in parameters}
-        for position, start, piece, gradient in bank.pieces():
-            pieces[parameters[position]].append(piece)
-            self._pieces.append((positions[position], piece[0], gradient))
-            entry, strides = self.catalog.parameters[positions[position]], bank.slots[position].stride()
-            self._holdings.append(flat_holding(entry, piece[0], 0, start, len(gradient), strides))
+        for number, summed in enumerate(bank.summed):
+            self._slices.append(_Slice(bank, summed, []))
+            for position, start, piece, gradient in bank.pieces(number):
+                pieces[parameters[position]].append(piece)
+                self._slices[-1].pieces.append((positions[position], piece[0], gradient))
+                entry, strides = self.catalog.parameters[positions[position]], bank.slots[position].stride()
+                self._holdings.append(flat_holding(entry, piece[0], 0, start, len(gradient), strides))
         optimizers.substitute(self.optimizer, pieces)
         for position, (i, parameter) in enumerate(zip(positions, parameters, strict=True)):
             self._places[i] = bank, position
