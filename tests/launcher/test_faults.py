@@ -171,10 +171,12 @@ def test_ranks_are_killed_when_their_grace_is_over():
     assert "Killed rank 0, which had not ended within --grace." in job.err
 
 
-def test_a_second_ctrl_c_stops_at_once():
+def test_a_second_ctrl_c_stops_at_once_and_an_echo_of_the_first_does_not():
     with Launcher(script(DEAF)) as job:
         job.says("ready")
         family = job.family()
+        job.signal(signal.SIGINT)
+        time.sleep(0.02)
         job.signal(signal.SIGINT)
         job.says("Press Ctrl-C again")
         job.signal(signal.SIGINT)

@@ -17,6 +17,9 @@ from abreast.launcher.hub import Limits
 from abreast.launcher.job import Job, Outcome, Place
 from abreast.launcher.relay import Relay
 
+# One Ctrl-C can arrive twice: from the terminal, and from a parent such as Apptainer that passes it on.
+_ECHO_SECONDS = 0.5
+
 
 class Caller:
     def __init__(self, job: Job, settings: Settings, relay: Relay, supervisor: Channel, signals: list[int]) -> None:
@@ -27,10 +30,10 @@ class Caller:
         self._crew: Crew | None = None  # None between attempts
         self._place: Place | None = None
         self._fates: list[Fate] = []
-        self._is_idle = self._is_interrupted = False
+        self._is_idle = False
         self._outcome: Outcome | None = None
         self._lost: Lost | None = None
-        self._hint_at = math.inf
+        self._interrupted_at = self._hint_at = math.inf
 
     def run(self) -> Outcome:
         """Returns when no rank of this node is left."""
@@ -94,14 +97,14 @@ class Caller:
         is_first, self._signal = not self._signal, self._signal or number
         if not self._crew:
             self._outcome = self._outcome or blame(self._fates, self._signal) if is_first else self._outcome
-        elif number == signal.SIGINT and self._is_interrupted:
+        elif number == signal.SIGINT and time.monotonic() > self._interrupted_at + _ECHO_SECONDS:
             self._crew.kill()
             self._outcome = Outcome(128 + number, "Stopped at once by a second SIGINT.")
         elif is_first:
             self._crew.stop(number)
             self._meeting.send("stop", signal=number)
-        if number == signal.SIGINT and not self._is_interrupted:
-            self._is_interrupted, self._hint_at = True, time.monotonic() + 1
+        if number == signal.SIGINT and self._interrupted_at == math.inf:
+            self._interrupted_at, self._hint_at = time.monotonic(), time.monotonic() + 1
 
     def _from_supervisor(self, message: Message) -> None:
         kind, crew = message["kind"], self._crew
