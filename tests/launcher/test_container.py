@@ -1,4 +1,4 @@
-"""The commands that are built. No container runtime is run: a script stands in for Docker."""
+"""The commands that are built. A script stands in for Docker, and tests/systems runs the other runtimes."""
 
 import os
 import platform
@@ -75,6 +75,14 @@ def test_each_runtime_gets_the_gpus_in_its_own_way_and_no_privileges(runtime, de
     assert not any(word.startswith(("--privileged", "--pid", "--ipc", "--cap-add=SYS")) for word in words)
 
 
+@pytest.mark.parametrize(("capabilities", "limits"), [("000001ffffffffff", 2), ("000001fffeffffff", 0)])
+def test_roots_podman_asks_for_higher_limits_only_where_it_may(capabilities, limits, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 0)
+    _, root = machine("proc/self/status")
+    (root / "proc/self/status").write_text(f"CapPrm:\t000001ffffffffff\nCapEff:\t{capabilities}\n")
+    assert sum(word.startswith("--ulimit") for word in built("podman", Host.probe(root))) == limits
+
+
 def test_a_library_whose_driver_is_not_loaded_stays_out():
     host, _ = machine("dev/infiniband/uverbs0", "usr/lib64/libibverbs/libbnxt_re-rdmav34.so")
     assert host.rdma and not host.libraries and not host.amd and not host.has_nvidia
@@ -123,7 +131,7 @@ def test_what_cannot_work_is_refused(attempt, message, monkeypatch):
     assert message in str(caught.value)
 
 
-def test_run_becomes_the_runtime_and_a_killed_client_takes_only_its_own_container_along():
+def test_run_starts_the_runtime_and_a_killed_command_takes_only_its_own_container_along():
     stand_in = f"#!{sys.executable}\nimport sys\nprint(sys.argv[1:], file=open(sys.argv[1], 'w'), flush=True)\n"
     Path(script(stand_in + "print(flush=True)\nsys.stdin.read()", "docker")).chmod(0o755)
     words = ["run", "--image", "lab/torch", "-n", "2", "--mount=.", "--dir", "out", script(""), "--image", "a\nb"]

@@ -1,4 +1,4 @@
-"""Makes a virtual environment under .envs/ for each other framework, unless it is there already.
+"""Makes an environment under .envs/ for each other framework and for Apptainer, unless it is there already.
 
 python tests/systems/environments.py            those that `make test-systems` needs
 python tests/systems/environments.py maxtext    about 2 GB, and needs python3.12 on the PATH
@@ -24,6 +24,7 @@ PACKAGES = {
     # Later releases also hold Megatron-LM's parser of flags, which is all that is run of this one.
     "megatron-lm": ["--no-deps", "--python-version=3.12", "--ignore-requires-python", "megatron-core==0.21.0"],
     "maxtext": ["--no-deps", "maxtext==0.2.7"],
+    "apptainer": ["apptainer=1.4"],  # Debian 12 has none, so it is conda-forge's
 }
 
 
@@ -32,8 +33,20 @@ def make(name):
     stamp = folder / "installed"
     if stamp.exists() and stamp.read_text() == recipe:
         return
+    if name == "apptainer" and not shutil.which("micromamba"):
+        print("Apptainer's tests will be skipped, since there is no micromamba to install it with.")
+        return
     print(f"Installing {recipe} in {folder}\n", end="", flush=True)
     shutil.rmtree(folder, ignore_errors=True)
+    if name == "apptainer":
+        create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"]
+        subprocess.run([*create, f"--prefix={folder}", *PACKAGES[name]], check=True)
+    else:
+        make_venv(name, folder)
+    stamp.write_text(recipe)
+
+
+def make_venv(name, folder):
     python = "python3.12" if name == "maxtext" else sys.executable
     if not shutil.which(python):
         sys.exit("MaxText needs Python 3.12. Put python3.12 on the PATH.")
@@ -48,7 +61,6 @@ def make(name):
         (packages / "torch.pth").write_text(str(Path(importlib.util.find_spec("torch").origin).parents[1]))
     if name == "maxtext":
         install(folder, maxtext_needs(packages))
-    stamp.write_text(recipe)
 
 
 def maxtext_needs(packages):

@@ -4,7 +4,8 @@
 set -euo pipefail
 
 missing=()
-for package in iproute2 util-linux iperf3 munge slurmctld slurmd slurm-client openmpi-bin mpich; do
+for package in iproute2 util-linux iperf3 munge slurmctld slurmd slurm-client openmpi-bin mpich \
+  podman runc catatonit; do
   [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
 done
 ((${#missing[@]})) || exit 0
@@ -28,3 +29,6 @@ for package in "${missing[@]}"; do
     update-rc.d "$package" disable
   fi
 done
+if [[ " ${missing[*]} " == *" podman "* ]] && command -v systemctl >/dev/null; then
+  systemctl disable --quiet podman{,-restart,-auto-update}.service podman.socket podman-auto-update.timer || true
+fi

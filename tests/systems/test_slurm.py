@@ -1,6 +1,3 @@
-import json
-import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,45 +5,12 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-import abreast
-
 from support.command import COMMAND, script
 from support.layouts import ROOT
-from support.slurm import assert_trained_on, direct_script
+from support.slurm import ARGUMENTS, TRAINING, assert_trained_on, direct_script, on_one_rank, steps
 from support.training import TOLERANCE, difference
 
 pytestmark = pytest.mark.systems
-
-ARGUMENTS = ["a b", 'it\'s "so"', "$HOME `id`", "two\r\nlines\n", ""]
-TRAINING = """
-    import json, os, sys, time, torch, abreast
-    run = abreast.start("runs/a", seed=1)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
-    net = run.prepare(model, optimizer=lambda model: torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9))
-    for number, batch in enumerate(run.batches(torch.randn(50, 4), global_batch=8, micro_batch=2, steps=300)):
-        net.step(lambda model, x: (model(x) - x[:, :1]).square().mean(), batch)
-        if run.is_main:
-            print(json.dumps([batch.step, number, run.world_size, sys.argv[1:]]), file=open("steps", "a"), flush=True)
-        time.sleep(0.3 * os.path.exists("slow"))
-    net.export("out")
-"""
-
-
-def steps():
-    """For each step so far: its number, its number within its attempt, the ranks and the arguments."""
-    return [json.loads(line) for line in Path("steps").read_text().split("\n")[:-1]] if Path("steps").exists() else []
-
-
-def on_one_rank(path, export):
-    Path("alone").mkdir()
-    path = Path(path).absolute()
-
-    def job():
-        os.chdir("alone")
-        runpy.run_path(str(path))
-
-    abreast.launch(job, 1)
-    return load_file(f"alone/{export}/model.safetensors")
 
 
 def test_the_digits_example_on_two_nodes_gives_one_ranks_weights(slurm):

@@ -6,7 +6,6 @@ import re
 import secrets
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import NoReturn
 import psutil
 
 from abreast.core.errors import UsageError, either, nearest
+from abreast.launcher import attached
 
 RUNTIMES = ("docker", "podman", "apptainer", "singularity")
 _HANDED_ON = re.compile(
@@ -25,6 +25,7 @@ _HANDED_ON = re.compile(
 # RoCE drivers that come from the vendor, and work only with their own release of the library: module, library.
 _PROVIDERS = {"bnxt_re": "bnxt_re", "ionic_rdma": "ionic"}
 _LIBRARY_FOLDERS = ("usr/local/lib", "usr/local/lib64", "usr/local/lib/*-linux-gnu", "usr/lib64", "usr/lib/*-linux-gnu")
+_CAP_SYS_RESOURCE = 24
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Host:
     groups: Sequence[int] = ()  # that own those devices
     libraries: Sequence[tuple[str, str]] = ()  # the path here, and the path inside
     memory_bytes: int = 0
+    may_raise_limits: bool = False  # even root may not, in a sandbox or a pod
 
     @classmethod
     def probe(cls, root: Path = Path("/")) -> "Host":
@@ -84,22 +86,18 @@ class Host:
             groups=sorted({file.stat().st_gid for file in devices if file.exists()} - {0}),
             libraries=[pair for module in _PROVIDERS if rdma for pair in _provider_files(root, module)],
             memory_bytes=psutil.virtual_memory().total,
+            may_raise_limits=_has_capability(root, _CAP_SYS_RESOURCE),
         )
 
 
 def enter(image: Image, inner: Sequence[str], folders: Iterable[Path]) -> NoReturn:
-    """Become the runtime, which so gets this process's signals and gives its exit code."""
+    """The container gets this process's signals, and gives its exit code."""
     runtime, name = image.find_runtime(), f"abreast-{secrets.token_hex(6)}"
     words = command(runtime, image, inner, folders, Host.probe(), os.environ, name)
     program = shutil.which(runtime) or runtime
     print(f"abreast: {shlex.join(words)}", file=sys.stderr, flush=True)
     if runtime in ("docker", "podman"):
-        # Their containers outlive a client that is killed. This waits for the client's end, and ends that one alone.
-        lifeline, held = os.pipe()
-        os.set_inheritable(held, True)
-        watch = ["/bin/sh", "-c", 'trap "" HUP TERM USR1; read line; exec "$0" kill "$1"', program, name]
-        quiet = subprocess.DEVNULL
-        subprocess.Popen(watch, stdin=lifeline, stdout=quiet, stderr=quiet, start_new_session=True)
+        sys.exit(attached.run(program, words[1:], name))
     os.execv(program, words)
 
 
@@ -144,7 +142,15 @@ def _as_podman(host: Host) -> list[str]:
     words = ["--security-opt=label=disable", *["--device=nvidia.com/gpu=all"] * host.has_nvidia]
     if os.getuid():
         return [*words, "--ulimit=host", "--group-add=keep-groups"]
-    return [*words, "--ulimit=memlock=-1:-1", f"--ulimit=stack={64 << 20}"]
+    return words + ["--ulimit=memlock=-1:-1", f"--ulimit=stack={64 << 20}"] * host.may_raise_limits
+
+
+def _has_capability(root: Path, bit: int) -> bool:
+    try:
+        found = re.search(r"^CapEff:\s*(\w+)", (root / "proc/self/status").read_text(), re.MULTILINE)
+    except OSError:
+        return False
+    return bool(found and int(found[1], 16) >> bit & 1)
 
 
 def _variables(runtime: str, host: Host, environ: Mapping[str, str]) -> list[str]:
