@@ -24,6 +24,7 @@ pytestmark = pytest.mark.systems
 
 BORROWED = sorted({"/usr", sys.base_prefix, sys.prefix, str(ROOT)})
 PATH = "/opt/bin:/usr/bin"
+BELOW_THIS_CGROUP = "--cgroup-parent=."  # so the tests' limits hold, and no cgroup is left behind
 # Podman's defaults want systemd, and higher limits than a test machine may grant.
 PODMAN = {
     "CONTAINERS_STORAGE_CONF": '[storage]\ndriver = "vfs"\ngraphroot = "{home}/graph"\nrunroot = "{home}/run"\n',
@@ -34,6 +35,7 @@ PODMAN = {
         events_logger = "none"
         tmp_dir = "{home}/tmp"
         [containers]
+        cgroups = "no-conmon"
         default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
     """,
 }
@@ -79,10 +81,10 @@ def runtime(request):
         if name == "podman":
             for variable, text in PODMAN.items():
                 patch.setenv(variable, script(text.format(home=home), f"{home}/{variable}"))
-            made = Runtime(name, "localhost/abreast-test")
+            made = Runtime(name, "localhost/abreast-test", (f"--runtime-option={BELOW_THIS_CGROUP}",))
             host.run("tar", "-C", "root", "-cf", "root.tar", ".", cwd=home, check=True)
             build = ["import", f"--change=ENV PATH={PATH}", "root.tar", made.image]
-            attempt = ["run", "--rm", "--network=host", *(f"--volume={volume}" for volume in volumes)]
+            attempt = ["run", "--rm", "--network=host", BELOW_THIS_CGROUP, *(f"--volume={volume}" for volume in volumes)]
         else:
             patch.setenv("APPTAINER_CONFIGDIR", f"{home}/configuration")
             patch.setenv("APPTAINER_CACHEDIR", f"{home}/cache")
