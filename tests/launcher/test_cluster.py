@@ -1,9 +1,12 @@
 import contextlib
 
 import pytest
+import typer
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.run import get_args_parser
 
+from abreast.cli.main import app
 from abreast.core.errors import UsageError
 from abreast.launcher.cluster import read_cluster
 from abreast.launcher.job import Cluster
@@ -54,3 +57,22 @@ def test_a_torchrun_line_for_one_node_runs_as_it_is():
     name = script("import os, sys; print(os.environ['WORLD_SIZE'], *sys.argv[1:])")
     job = finished("--standalone", "--nnodes=1", "--nproc_per_node=2", "--max_restarts", 0, "--tee", 3, name, "--a_b")
     assert (job.code, job.out) == (0, "2 --a_b\n") and "Ignoring --tee" in job.err
+
+
+def test_every_flag_of_torchrun_is_known_and_takes_a_value_if_it_does_there():
+    own = {word: not option.is_flag for option in _run_options() for word in option.opts}
+    theirs = {word: action.nargs != 0 for action in get_args_parser()._actions for word in action.option_strings}
+    del theirs["-h"], theirs["--help"]
+    assert {word: own.get(word.replace("_", "-")) for word in theirs} == theirs
+
+
+def _run_options():
+    return [option for option in typer.main.get_command(app).commands["run"].params if option.opts[0][0] == "-"]
+
+
+@pytest.mark.parametrize(
+    ("word", "fix"), [("--no_python", "Name the Python script"), ("--virtual-local-rank", "run.device")]
+)
+def test_a_flag_of_torchrun_that_would_change_what_runs_is_refused_with_its_fix(word, fix):
+    job = finished(word, script("print('ran')"))
+    assert (job.code, job.out) == (2, "") and fix in job.err

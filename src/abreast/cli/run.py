@@ -3,30 +3,23 @@
 import dataclasses
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from abreast.cli.frameworks import FrameworkName, Interpreter
 from abreast.cli.image import ImageName, Mounts, Runtime, RuntimeOptions, choose_image, run_in_image
-from abreast.cli.options import AsModule, Command, Flags, find_script, finish, with_nodes, with_options
+from abreast.cli.options import AsModule, Command, Flags, find_script, finish, with_nodes
+from abreast.cli.torchrun import with_torchrun_flags
 from abreast.core import identity
 from abreast.core.errors import UsageError
-from abreast.core.settings import flag
 from abreast.launcher import frameworks, machine
 from abreast.launcher.job import Cluster, Job, Script
 from abreast.launcher.local import run_job
 
-# torchrun's, taken so that its command lines run as they are.
-_IDLE = {"monitor_interval": (), "start_method": (), "role": (), "log_dir": (), "local_ranks_filter": ()}
-_IDLE_OPTIONS = {
-    name: Annotated[str | None, typer.Option(flag(name), *short, hidden=True)]
-    for name, short in (_IDLE | {"redirects": ("-r",), "tee": ("-t",)}).items()
-}
-
 
 @with_nodes
-@with_options("idle", _IDLE_OPTIONS, lambda given: [flag(name) for name, value in given.items() if value is not None])
+@with_torchrun_flags
 def run(
     command: Command,
     ranks: Annotated[
@@ -48,7 +41,7 @@ def run(
     mounts: Mounts = None,
     runtime_options: RuntimeOptions = None,
     *,
-    idle: Any,
+    notices: list[str],
     cluster: Cluster,
     flags: Flags,
 ) -> None:
@@ -67,8 +60,8 @@ def run(
     count = _count(ranks) or (
         framework.default_ranks(machine.count_gpus()) if framework else flags.default_ranks(1, cluster)
     )
-    if idle:
-        print(f"abreast: Ignoring {', '.join(idle)}. Rank 0 is shown, and every rank is logged.", file=sys.stderr)
+    for notice in notices:
+        print(f"abreast: {notice}", file=sys.stderr)
     finish(run_job(Job(script, count, flags.environment, flags.certain_folder, cluster=cluster, framework=framework)))
 
 
