@@ -84,7 +84,13 @@ def runtime(request):
             made = Runtime(name, "localhost/abreast-test", (f"--runtime-option={BELOW_THIS_CGROUP}",))
             host.run("tar", "-C", "root", "-cf", "root.tar", ".", cwd=home, check=True)
             build = ["import", f"--change=ENV PATH={PATH}", "root.tar", made.image]
-            attempt = ["run", "--rm", "--network=host", BELOW_THIS_CGROUP, *(f"--volume={volume}" for volume in volumes)]
+            attempt = [
+                "run",
+                "--rm",
+                "--network=host",
+                BELOW_THIS_CGROUP,
+                *(f"--volume={volume}" for volume in volumes),
+            ]
         else:
             patch.setenv("APPTAINER_CONFIGDIR", f"{home}/configuration")
             patch.setenv("APPTAINER_CACHEDIR", f"{home}/cache")
