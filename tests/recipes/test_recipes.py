@@ -24,6 +24,7 @@ def arguments(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet", "bert", "llama"])
 def test_each_recipe_passes_verify_on_two_ranks(name):
+    torch.ones(1 << 20).sin()  # as any earlier test may: it starts OpenMP's pool, which the command's fork lacks
     recipe("-n 2", name, *arguments(name), command="verify")
     assert not Path("runs").exists()
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -28,7 +29,10 @@ class Launcher:
         for path in self._paths:
             path.touch()
         self._process = multiprocessing.get_context("fork").Process(target=self._become, args=[arguments, host, env])
-        self._process.start()
+        # A fork of a thread that has used OpenMP would wait for its pool for ever.
+        thread = threading.Thread(target=self._process.start)
+        thread.start()
+        thread.join()
         self.pid = self._process.pid
 
     def _become(self, arguments, host, env):
