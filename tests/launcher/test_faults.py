@@ -171,6 +171,20 @@ def test_ranks_are_killed_when_their_grace_is_over():
     assert "Killed rank 0, which had not ended within --grace." in job.err
 
 
+def test_under_nohup_a_hangup_leaves_the_job_running():
+    name = script("import os, time\nprint('ready')\nwhile not os.path.exists('go'): time.sleep(0.02)")
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with Launcher(name) as job:
+            job.says("ready")
+            job.signal(signal.SIGHUP)
+            time.sleep(0.5)
+            Path("go").touch()
+            assert job.wait() == 0
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
 def test_a_second_ctrl_c_stops_at_once_and_an_echo_of_the_first_does_not():
     with Launcher(script(DEAF)) as job:
         job.says("ready")

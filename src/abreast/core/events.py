@@ -26,6 +26,11 @@ _descriptor: int | None = None
 _lock = threading.RLock()
 
 
+def stops_to_catch() -> list[signal.Signals]:
+    """Under nohup, SIGHUP stays ignored."""
+    return [stop for stop in STOPS if stop != signal.SIGHUP or signal.getsignal(stop) is not signal.SIG_IGN]
+
+
 def connect(descriptor: int) -> None:
     global _descriptor, _lock
     _descriptor, _lock = descriptor, threading.RLock()

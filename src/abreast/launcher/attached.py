@@ -27,9 +27,8 @@ def run(program: str, arguments: Sequence[str], name: str) -> int:
         received.append(number)
         client.send_signal(number)
 
-    for number in events.STOPS:
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            signal.signal(number, pass_on)
+    for number in events.stops_to_catch():
+        signal.signal(number, pass_on)
     code = client.wait()
     with contextlib.suppress(BrokenPipeError):  # somebody has ended the watch
         os.write(held, b"\n")

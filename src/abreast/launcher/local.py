@@ -90,9 +90,8 @@ def _spawn(arguments: tuple[Any, ...], theirs: list[int]) -> Callable[[], object
 @contextlib.contextmanager
 def _catching_signals() -> Iterator[list[int]]:
     received: list[int] = []
-    numbers = [*events.STOPS, signal.SIGTSTP] if threading.current_thread() is threading.main_thread() else []
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # nohup
-        numbers = [number for number in numbers if number != signal.SIGHUP]
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [*events.stops_to_catch(), signal.SIGTSTP] if is_main else []
     before = {number: signal.signal(number, lambda number, frame: received.append(number)) for number in numbers}
     try:
         yield received

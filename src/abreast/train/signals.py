@@ -9,8 +9,6 @@ from typing import Any
 
 from abreast.core import events
 
-_STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-
 
 class Signals:
     """Catches them while in scope, except those that the script handles or ignores itself."""
@@ -25,7 +23,7 @@ class Signals:
     def __enter__(self) -> "Signals":
         usual = (signal.SIG_DFL, signal.default_int_handler)
         if threading.current_thread() is threading.main_thread():
-            self._before = {n: signal.signal(n, self._handle) for n in _STOPS if signal.getsignal(n) in usual}
+            self._before = {n: signal.signal(n, self._handle) for n in events.STOPS if signal.getsignal(n) in usual}
         return self
 
     def __exit__(self, *_: object) -> None:
