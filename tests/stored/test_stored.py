@@ -34,18 +34,8 @@ def test_a_stored_run_resumes_on_another_layout_and_ends_as_it_would_have(stored
     after = Path("run/metrics.jsonl").read_text()
     lines = [json.loads(line) for line in after.splitlines()]
     assert after.startswith(before) and [line["step"] for line in lines if line["kind"] == "start"] == [0, 5]
-    assert [line["values"]["seen"] for line in lines if line["kind"] == "log"] == [
-        6,
-        12,
-        18,
-        22,
-        28,
-        34,
-        40,
-        44,
-        50,
-        56,
-    ]
+    seen = [line["values"]["seen"] for line in lines if line["kind"] == "log"]
+    assert seen == [6, 12, 18, 22, 28, 34, 40, 44, 50, 56]
 
 
 def test_the_commands_read_a_stored_run(stored):

@@ -19,9 +19,10 @@ class PairwiseBank(CollectiveBank):
 
     def _start_gather(self, bucket: Bucket) -> Finish:
         works = []
-        for each in () if self._released else self.buckets:
-            parts = self.weights[each.span].chunk(self.ranks.size)
-            works += self._post(dist.irecv, [parts[peer] for peer in self._peers])
+        if not self._released:
+            for each in self.buckets:
+                parts = self.weights[each.span].chunk(self.ranks.size)
+                works += self._post(dist.irecv, [parts[peer] for peer in self._peers])
         works += self._post(dist.isend, [self.weights[bucket.own]] * len(self._peers))
         return lambda: _wait(works)
 
