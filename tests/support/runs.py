@@ -18,11 +18,12 @@ def summary(folder="run"):
     return summarize(history, history.ranks())
 
 
-def made_up(folder="run", ranks=2, steps=30, window=lambda rank: {}, more=()):
+def made_up(folder="run", ranks=2, steps=30, window=lambda rank: {}, more=(), pipeline=1, **settings):
     """Eight GPUs a host, and steps of a second. `window(rank)` changes that rank's lines; `more` adds metrics."""
     Path(folder, "ranks").mkdir(parents=True)
-    layout = {"strategy": "fsdp", "device": "cuda", "ranks": ranks, "pipeline": 1, "tensor": 1, "shard": ranks}
-    start = {"kind": "start", "version": 1, "time": 1e9, "step": 0, "layout": layout, "settings": {}}
+    layout = {"strategy": "fsdp", "device": "cuda", "ranks": ranks, "pipeline": pipeline, "tensor": 1}
+    layout["shard"] = ranks // pipeline
+    start = {"kind": "start", "version": 1, "time": 1e9, "step": 0, "layout": layout, "settings": settings}
     updates = [{"kind": "step", "model": 0, "step": n, "loss": 1 + 9 / (n + 1), "lr": 0.1} for n in range(steps)]
     Path(folder, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [start, *updates, *more]))
     for rank in range(ranks):

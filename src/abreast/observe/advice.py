@@ -12,7 +12,6 @@ from abreast.observe.stall import spans
 _SHARE, _EXCHANGE_SHARE, _SECONDS = 0.2, 0.3, 0.001
 _LEAST_STEPS, _LEAST_SECONDS = 4, 0.2
 _MEMORY_RATIO, _MEMORY_BYTES = 1.5, 256 << 20
-_COMPUTING = ("copy", "forward", "backward")
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,15 @@ def _who(ranks: Sequence[Rank]) -> str:
     return f"Rank{'s' * (len(ranks) > 1)} {spans(rank.rank for rank in ranks)}"
 
 
+def _computing(rank: Rank) -> float:
+    return sum(rank.seconds[phase] for phase in ("copy", "forward", "backward"))
+
+
+def _depth(start: Start) -> float:
+    """For how many micro-batches' time a stage is idle, while the pipeline fills and drains."""
+    return (start.layout.pipeline - 1) / (2 if start.settings.get("pipeline_schedule") == "interleaved" else 1)
+
+
 def _data(ranks: Sequence[Rank], step: float) -> Iterator[Advice]:
     if starved := [rank for rank in ranks if _matters(rank.seconds["data"], step)]:
         seconds = max(rank.seconds["data"] for rank in starved)
@@ -58,7 +66,7 @@ def _slow(ranks: Sequence[Rank], step: float) -> Iterator[Advice]:
             continue
         # As if all had as many samples as the one with the fewest: having more is another fault.
         fewest = min(rank.own_samples for rank in peers)
-        model = [sum(r.seconds[p] for p in _COMPUTING) * fewest / r.own_samples + r.seconds["update"] for r in peers]
+        model = [_computing(r) * fewest / r.own_samples + r.seconds["update"] for r in peers]
         for costs, where, fix in (
             (model, "computing", "Run `abreast doctor` there: look for throttling, other jobs or a slower device."),
             ([r.seconds["other"] for r in peers], "in the script's own code", "Log or evaluate less often there."),
@@ -86,8 +94,7 @@ def _idle(start: Start, ranks: Sequence[Rank]) -> Iterator[Advice]:
             f"Make global_batch a multiple of {data} x micro_batch"
             + (f", as micro_batch={share:.0f} does." if share.is_integer() else "."),
         )
-    depth = (layout.pipeline - 1) / (2 if start.settings.get("pipeline_schedule") == "interleaved" else 1)
-    count = max(rank.micro_batches for rank in ranks)
+    depth, count = _depth(start), max(rank.micro_batches for rank in ranks)
     if depth and (bubble := depth / (count + depth)) > _SHARE:
         yield Advice(
             "idle-ranks",
@@ -99,7 +106,7 @@ def _idle(start: Start, ranks: Sequence[Rank]) -> Iterator[Advice]:
 
 def _stages(start: Start, ranks: Sequence[Rank], step: float) -> Iterator[Advice]:
     busy = {
-        stage: statistics.fmean(sum(r.seconds[p] for p in _COMPUTING) for r in ranks if r.last.stage == stage)
+        stage: statistics.fmean(_computing(rank) for rank in ranks if rank.last.stage == stage)
         for stage in {rank.last.stage for rank in ranks}
     }
     light, *_, heavy = sorted(busy, key=busy.__getitem__) * 2
@@ -113,13 +120,19 @@ def _stages(start: Start, ranks: Sequence[Rank], step: float) -> Iterator[Advice
 
 
 def _communication(start: Start, ranks: Sequence[Rank], step: float) -> Iterator[Advice]:
-    """The rank that waits least is the one that the others wait for, so its time is all communication."""
-    layout, seconds = start.layout, min(rank.seconds["exchange"] for rank in ranks)
+    """The rank that waits least is the one that the others wait for, so its time is all communication.
+
+    A pipeline's filling and draining is recorded as exchange too, and no faster link would shorten it.
+    """
+    layout, bubble = start.layout, _depth(start) / max(1, *(rank.micro_batches for rank in ranks))
+    seconds = min(rank.seconds["exchange"] - bubble * _computing(rank) for rank in ranks)
     if layout.ranks == 1 or not _matters(seconds, step, _EXCHANGE_SHARE):
         return
     spans_hosts = len({rank.last.host for rank in ranks}) > 1
     if layout.tensor > 1:
         fix = "Lower --tensor, and keep it within a node."
+    elif layout.pipeline == layout.ranks:  # only activations travel, once for each micro-batch
+        fix = "Raise micro_batch and global_batch together, or lower --pipeline."
     elif layout.strategy in ("fsdp", "deepspeed"):
         fix = "Raise micro_batch" + (", or use --shard node." if spans_hosts else ", or use --strategy ddp if it fits.")
     elif layout.device == "cpu" and layout.strategy == "ddp" and not spans_hosts and layout.pipeline == 1:
