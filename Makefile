@@ -2,6 +2,7 @@ PYTHON ?= python3
 # The release that the tests and the benchmark are run with. For a ROCm build, install it into .venv first.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+SIDE_BY_SIDE := --numprocesses auto --dist worksteal
 
 .PHONY: demo test test-all test-systems test-maxtext lint bench
 
@@ -9,10 +10,10 @@ demo: .venv/installed
 	$(BIN)/abreast demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -m "not slow and not systems"
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow and not systems"
 
 test-all: .venv/installed-dev
-	$(BIN)/pytest -q -m "not systems"
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not systems"
 
 # Needs root and Debian. The tests start Slurm themselves, in network namespaces, and stop it again.
 test-systems: .venv/installed-mpi

@@ -17,6 +17,11 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_xdist_auto_num_workers():
+    """A second test fills the cores while the first one's ranks start or wait. On a GPU it would take their memory."""
+    return 0 if GPUS else 2
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Of a `thinned` test, every second case is quick; or every fourth, if it has more than four."""
@@ -45,7 +50,9 @@ def _imports_for_the_ranks():
         importlib.import_module(f"abreast.{name}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_ACCELERATOR", "cpu")
-        importlib.import_module("deepspeed")
+        # DeepSpeed puts both off until it trains, and each takes a second.
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+        getattr(importlib.import_module("deepspeed.ops"), "__compatible_ops__", None)
 
 
 @pytest.fixture(autouse=True)
