@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import abreast
 from abreast.core.clock import PHASES
-from abreast.observe import journal
+from abreast.observe import journal, meter
 from abreast.recipes.gpt import GPT
 
 from support import layouts
@@ -58,6 +58,14 @@ def test_every_rank_records_every_step_in_phases_that_add_up(flags):
     found, model = summary(), GPT(32, 8, 16, 2, 2)
     dense = sum(p.numel() for name, p in model.named_parameters() if name.split(".")[0] not in ("tokens", "positions"))
     assert found["mfu"] * 2e9 == pytest.approx(found["tokens_per_s"] * (6 * dense + 12 * 2 * 16 * 8), rel=0.2)
+
+
+def test_the_time_that_sensors_take_counts_against_the_speed(monkeypatch):
+    monkeypatch.setattr(meter, "_sensors", lambda device: lambda: time.sleep(0.1) or {})
+    abreast.launch(lambda: len([*language(3)]), 1)
+    second = rows("run/ranks/rank-0.jsonl", "steps")[1]
+    assert second["samples"] / second["samples_per_s"] == pytest.approx(sum(second["seconds"].values()), abs=0.01)
+    assert sum(second["seconds"].values()) > 0.1
 
 
 def test_the_flops_of_another_model_are_what_torch_counts():

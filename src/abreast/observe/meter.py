@@ -69,7 +69,7 @@ class Meter:
     def begin(self, until: int | None = None) -> None:
         """A loop starts, to end at step `until`. Its first batch pays for warming up, and gets a line of its own."""
         self._is_warming, self._place["until"] = True, until
-        self._open(self._world.clock.read())
+        self._open(self._world.clock.read(), time.perf_counter())
 
     def update(self, model: int, values: Row, work: Work) -> None:
         self._flops += work.flops or 0
@@ -91,7 +91,8 @@ class Meter:
     def close(self) -> Row | None:
         if not self._steps:
             return None
-        totals, seconds, steps = self._world.clock.read(), time.perf_counter() - self._began, self._steps
+        totals, now = self._world.clock.read(), time.perf_counter()
+        seconds, steps = now - self._began, self._steps
         if self._read_gpu and time.monotonic() > self._gpu_at:
             self._gpu, self._gpu_at = self._read_gpu(), time.monotonic() + _SENSOR_SECONDS
         tokens = self._tokens and self._tokens * self._samples / self._own_samples
@@ -107,11 +108,11 @@ class Meter:
             "cpu_percent": round(100 * (time.process_time() - self._cpu) / seconds),
         }
         self._is_warming = False
-        self._open(totals)
+        self._open(totals, now)
         return row | self._memory() | self._gpu
 
-    def _open(self, totals: dict[str, float]) -> None:
-        self._totals, self._began, self._cpu = totals, time.perf_counter(), time.process_time()
+    def _open(self, totals: dict[str, float], now: float) -> None:
+        self._totals, self._began, self._cpu = totals, now, time.process_time()
         self._steps = self._samples = self._own_samples = self._micro_batches = self._tokens = 0
         self._flops = 0.0
 
