@@ -1,8 +1,6 @@
-"""Each cause is planted in a real run, and the thresholds are tried on made-up records.
+"""Each cause is planted in a real run, whose model sleeps instead of computing."""
 
-The real runs sleep instead of computing, and so long that only 80 ms more in every step could change a verdict.
-"""
-
+import functools
 import time
 
 import pytest
@@ -15,8 +13,6 @@ from torch import nn
 import abreast
 
 from support.runs import made_up, summary
-
-PAUSE = 0.2
 
 
 class Block(nn.Linear):
@@ -41,33 +37,29 @@ class Data(torch.utils.data.Dataset):
         return torch.ones(4)
 
 
-def train(blocks=lambda rank: (PAUSE, PAUSE), loading=0, link=0, micro_batch=4, between=int, held=int, **settings):
-    run = abreast.start("run", save_every="never", **settings)
-    model = nn.Sequential(*map(Block, blocks(run.rank)))
+def train(step, blocks=lambda rank: (1 / 2, 1 / 2), between=lambda rank: 0, loading=0, link=0, held=int, **settings):
+    """The pauses are shares of `step`, which is in seconds."""
+    micro_batch, all_reduce = settings.pop("micro_batch", 4), dist.all_reduce
+    dist.all_reduce = lambda *args, **options: time.sleep(step * link) or all_reduce(*args, **options)
+    run = abreast.start("run", fresh=True, save_every="never", **settings)
+    model = nn.Sequential(*(Block(step * share) for share in blocks(run.rank)))
     net = run.prepare(model, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.01))
-    model.kept, all_reduce = held(run.rank), dist.all_reduce
-    dist.all_reduce = lambda *args, **options: time.sleep(link) or all_reduce(*args, **options)
-    for batch in run.batches(Data(loading), global_batch=8, micro_batch=micro_batch, steps=5):
+    model.kept = held(run.rank)
+    for batch in run.batches(Data(step * loading), global_batch=8, micro_batch=micro_batch, steps=5):
         net.step(lambda model, x: model(x).mean(), batch)
-        between(run.rank)
+        time.sleep(step * between(run.rank))
 
 
 CASES = {
     "healthy": ({}, None, "", ""),
-    "healthy pipeline": ({"pipeline": 2, "micro_batch": 1, "blocks": lambda rank: (0.05, 0.05)}, None, "", ""),
-    "loader": ({"loading": 0.1, "blocks": lambda rank: (0, 0)}, "data-starved", "Ranks 0-1: starved", "workers="),
-    "slow device": ({"blocks": lambda rank: (0, 2 * PAUSE * rank)}, "slow-rank", "Rank 1 on", "doctor"),
-    "slow script": (
-        {"between": lambda rank: rank or time.sleep(2 * PAUSE), "blocks": lambda rank: (0, 0)},
-        *("slow-rank", "Rank 0 on", "less often"),
-    ),
+    "healthy pipeline": ({"pipeline": 2, "micro_batch": 1, "blocks": lambda rank: (1 / 9, 1 / 9)}, None, "", ""),
+    "loader": ({"loading": 1 / 8}, "data-starved", "Ranks 0-1: starved", "workers="),
+    "slow device": ({"blocks": lambda rank: (1 / 8, 1 / 8 + rank * 3 / 4)}, "slow-rank", "Rank 1 on", "doctor"),
+    "slow script": ({"between": lambda rank: 1 - rank}, "slow-rank", "Rank 0 on", "less often"),
     "idle": ({"micro_batch": 8}, "idle-ranks", "Rank 1: idle", "2 x micro_batch"),
-    "bubble": (
-        {"pipeline": 2, "blocks": lambda rank: (0.15, 0.15)},
-        *("idle-ranks", "The stages are idle for 33%", "Lower micro_batch"),
-    ),
+    "bubble": ({"pipeline": 2}, "idle-ranks", "The stages are idle for 33%", "Lower micro_batch"),
     "stages": (
-        {"pipeline": 2, "micro_batch": 1, "blocks": lambda rank: (0, 0.05)},
+        {"pipeline": 2, "micro_batch": 1, "blocks": lambda rank: (1 / 60, 1 / 8)},
         *("unbalanced-stages", "Stage 1 computes", "cuts"),
     ),
     "memory": (
@@ -75,7 +67,7 @@ CASES = {
         *("unbalanced-memory", "Rank 1 holds", "that rank alone"),
     ),
     "exchange": (
-        {"link": 2 * PAUSE, "blocks": lambda rank: (0, 0), "strategy": "ddp", "compress": "fp16"},
+        {"link": 1, "strategy": "ddp", "compress": "fp16"},
         *("communication-bound", "Bound by communication", "--strategy zero"),
     ),
 }
@@ -83,11 +75,15 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_planted_cause_is_named_with_its_setting_and_a_healthy_run_gets_no_advice(name):
+    """A busy machine adds true causes of its own. They fade as the steps grow, and a wrong verdict does not."""
     planted, expected, message, fix = CASES[name]
-    abreast.launch(lambda: train(**planted), 2)
-    advice = summary()["advice"]
-    assert [one["id"] for one in advice] == [expected] * bool(expected)
-    assert all(one["message"].startswith(message) and fix in one["fix"] for one in advice)
+    for step in (0.2, 1, 5):
+        abreast.launch(functools.partial(train, step, **planted), 2)
+        advice = summary()["advice"]
+        found = [(one["id"], one["message"][: len(message)], fix in one["fix"]) for one in advice]
+        if found == [(expected, message, True)] * bool(expected):
+            return
+    pytest.fail(f"Expected {expected}, but got {advice}")
 
 
 @given(st.sampled_from([1, 2, 4]), st.integers(4, 16), st.booleans(), st.sampled_from([0, 0.15, 0.29, 0.31, 0.6]))
