@@ -2,11 +2,10 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 from support.command import COMMAND
+from support.layouts import ROOT
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/frameworks"
 # Left to themselves, these frameworks look for a cloud's metadata server.
 OFFLINE = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true", "DECOUPLE_GCLOUD": "TRUE"}

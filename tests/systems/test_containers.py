@@ -14,9 +14,9 @@ import pytest
 from safetensors.torch import load_file
 
 from support.command import COMMAND, script
-from support.frameworks import ROOT
 from support.hosts import hosts
 from support.jobs import until
+from support.layouts import ROOT
 from support.slurm import ARGUMENTS, TRAINING, on_one_rank, steps
 from support.training import TOLERANCE, difference
 
