@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not slow and not systems"
 
 test-all: .venv/installed-dev
-	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m "not systems"
+	$(BIN)/pytest -q -m "not systems"
 
 # Needs root and Debian. The tests start Slurm themselves, in network namespaces, and stop it again.
 test-systems: .venv/installed-mpi
