@@ -1,5 +1,7 @@
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -94,3 +96,11 @@ def test_llama_3_8b_is_planned_for_1024_gpus():
     assert found["parameters"] == 8_030_261_248 and found["layouts"][0]["fits"]
     whole = row_of(found, precision="bf16", strategy="ddp")
     assert not whole["fits"] and whole["memory"]["weights"] == 4 * 8_030_261_248
+
+
+def test_a_mistake_is_refused_without_waiting_for_torch():
+    Path("train.py").touch()
+    command = [sys.executable, "-X", "importtime", "-m", "abreast", "plan", "--gpu", "nonsense", "train.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "is not a GPU that abreast knows" in done.stderr
+    assert "torch" not in [line.split("|")[-1].strip() for line in done.stderr.splitlines()]

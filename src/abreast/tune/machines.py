@@ -12,7 +12,6 @@ from abreast.core.text import read_text
 from abreast.hardware import chips
 from abreast.hardware.chips import Chip
 from abreast.observe.survey import Device
-from abreast.tune import nettest
 from abreast.tune.speed import Link, Machine
 
 # Shares of a maker's peak. They are round guesses, and have not been fitted to any run.
@@ -21,6 +20,7 @@ _GPU_USABLE, _GPU_RUNTIME_BYTES = 0.95, 1.5 * 2**30  # for the allocator's slack
 _CPU_USABLE = 0.7  # of the free memory, since malloc leaves holes
 _PCIE_GB_PER_S = 31.5
 _GLOO = Link(1.5e9, 300e-6)
+NETTEST_VERSION = 1  # kept with the reader, since the writer imports torch
 
 
 def of_chip(chip: Chip, precision: str, per_node: int, network_gbit_per_s: float) -> Machine:
@@ -51,7 +51,7 @@ def read_nettest(path: Path) -> tuple[bool, float, int]:
     """Whether it spanned hosts, its best bus bandwidth for all-reduce, and its ranks on a host."""
     try:
         found = json.loads(read_text(path, 16))
-        if found["version"] > nettest.VERSION:
+        if found["version"] > NETTEST_VERSION:
             raise UsageError(f"{path} is from a newer abreast. Upgrade.")
         hosts = collections.Counter(rank["host"] for rank in found["ranks"])
         best = max(float(row["busbw_gb_per_s"]) for row in found["rows"] if row["operation"] == "all-reduce")

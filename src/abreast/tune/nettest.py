@@ -16,10 +16,10 @@ from abreast.hardware import report
 from abreast.hardware.facts import Finding, gib
 from abreast.tune import collectives, pairs, transports
 from abreast.tune.collectives import Row
+from abreast.tune.machines import NETTEST_VERSION
 from abreast.tune.pairs import Link, Place
 from abreast.tune.transports import Transport
 
-VERSION = 1
 _BUFFERS = 4  # of the largest size, that a rank holds at once
 _SLOW_SECONDS = 1.0  # a call, after which larger sizes would tell nothing new
 _MATRIX_UP_TO = 12
@@ -63,7 +63,11 @@ def run(transport: Transport, trial: Trial) -> None:
     findings = [dataclasses.asdict(f) for f in (*_corruption(rows, links), *pairs.judge(links, places))]
     show("", "\n\n".join(report.findings(findings)))
     if transport.rank == 0 and trial.as_json:
-        document: dict[str, Any] = {"version": VERSION, "backend": transport.name, "device": transport.device.type}
+        document: dict[str, Any] = {
+            "version": NETTEST_VERSION,
+            "backend": transport.name,
+            "device": transport.device.type,
+        }
         for name, items in (("ranks", places), ("rows", rows), ("links", links)):
             document[name] = [dataclasses.asdict(item) for item in items]
         print(json.dumps(document | {"findings": findings}, indent=2), flush=True)
